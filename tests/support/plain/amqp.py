@@ -105,8 +105,10 @@ class PlainAmqp:
                 while len(received) < expected and (len(received) != before or link.ready(queue)):
                     before = len(received)
                     link.run(1)
-                link.channel.basic_ack(0, multiple=True)
+                # Cancel first: tag 0 also covers deliveries on their way, which pika then rejects.
                 link.call(link.channel.basic_cancel, tag)
+                link.channel.basic_ack(0, multiple=True)
+                link.ready(queue)
         return received
 
     def delete(self, queue):
