@@ -10,6 +10,7 @@ from typing import Any, cast
 from uuid import uuid4
 
 from brokerdlq.brokers.activemq import ClientIdInUseError, cure_for_missing_right
+from brokerdlq.brokers.coalescing import ReadCoalescer
 from brokerdlq.brokers.connecting import open_connection
 from brokerdlq.brokers.openwire import commands as wire
 from brokerdlq.brokers.openwire.codec import Chunk, CommandReader, FrameError, encode
@@ -45,12 +46,10 @@ _LARGEST_FRAME = 2**31 - 1
 _CLOSE_SECONDS = 5
 _MAX_MISSED_HEARTBEATS = 3
 _TICKS_PER_HEARTBEAT = 2
-_COALESCE_SECONDS = 0.001
-_SMALL_READ = 64 * 1024
-# Artemis is slow to process range acks, so we pause for longer, and send fewer of them. On ActiveMQ
-# a pause this long would stall delivery.
-_ARTEMIS_COALESCE_SECONDS = 0.005
-_ARTEMIS_SMALL_READ = 200 * 1024
+# Artemis is slow to process range acks, so we pause reading for longer, and send fewer of them. On
+# ActiveMQ a pause this long would stall delivery.
+_ARTEMIS_PAUSE_SECONDS = 0.005
+_ARTEMIS_FULL_READ_SIZE = 200 * 1024
 _COMMANDS_IN_BUSY_READ = 10
 _MISSING_QUEUE = re.compile("InvalidDestination|DestinationDoesNotExist|does not exist")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -93,8 +92,7 @@ class OpenWireConnection(asyncio.Protocol):
         """Who gets the dispatches of each consumer, by its number."""
         self.bytes_received = 0
         """The bytes of reads that ended inside a frame. It grows while a large message arrives."""
-        self.may_coalesce = False
-        """Whether the window is so wide that a short pause in reading starves no worker."""
+        self.coalescer = ReadCoalescer()
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[BrokerError] = self._loop.create_future()
         self._greeting: asyncio.Future[Any] = self._loop.create_future()
@@ -105,7 +103,6 @@ class OpenWireConnection(asyncio.Protocol):
         self._answers: dict[int, Answer] = {}
         self._awaited_send: int | None = None
         self._numbers = count(1)
-        self._read_at = 0.0
         self._silent_ticks = 0
         self._ticker: asyncio.TimerHandle | None = None
 
@@ -230,28 +227,16 @@ class OpenWireConnection(asyncio.Protocol):
         for number, batch in batches.items():
             if receive := self.receivers.get(number):
                 receive(batch)
-        seconds, small_read = _COALESCE_SECONDS, _SMALL_READ
+        assert self._socket
         if batches and self.is_artemis and len(commands) >= _COMMANDS_IN_BUSY_READ:
-            seconds, small_read = _ARTEMIS_COALESCE_SECONDS, _ARTEMIS_SMALL_READ
-        if batches and self.may_coalesce and len(data) < small_read:
-            self._coalesce(seconds)
-
-    def _coalesce(self, seconds: float) -> None:
-        """Pause reading for a moment during a stream, so that one read takes many messages.
-
-        The broker writes messages one by one, and waking for each costs more than reading it.
-        """
-        now = self._loop.time()
-        if self._socket and now - self._read_at < seconds and not self.ended.done():
-            self._socket.pause_reading()
-            self._loop.call_later(seconds, self._resume_reading)
-            # A read that comes right after the pause counts as part of the same stream.
-            now += 2 * seconds
-        self._read_at = now
-
-    def _resume_reading(self) -> None:
-        if self._socket and not self.ended.done():
-            self._socket.resume_reading()
+            self.coalescer.after_read(
+                self._socket,
+                len(data),
+                pause_seconds=_ARTEMIS_PAUSE_SECONDS,
+                full_read_size=_ARTEMIS_FULL_READ_SIZE,
+            )
+        elif batches:
+            self.coalescer.after_read(self._socket, len(data))
 
     def _on_command(self, command: Any) -> None:
         match command:

@@ -20,7 +20,6 @@ from brokerdlq.core.errors import BrokerError, ConfigError, NoSuchQueueError
 from brokerdlq.core.message import Message
 from brokerdlq.core.ports import Receiver, Subscription, Tag
 
-_WIDE_WINDOW = 200  # From this size on, a short pause in reading starves no worker.
 _MAX_COUNTED_RETURNS = 3
 # ActiveMQ takes these for a Java client's defaults, and replaces them with its policy's prefetch.
 _JAVA_PREFETCHES = (100, 1000, 32767)
@@ -159,7 +158,7 @@ class OpenWireSubscriber:
 
     def _resize(self, window: int) -> None:
         self._window, self._ceiling = window, max(self._ceiling, window)
-        self._connection.may_coalesce = window >= _WIDE_WINDOW
+        self._connection.coalescer.prefetch = window
 
     def _prefetch_for(self, source: _JmsConsumer) -> int:
         if not self._connection.is_artemis:

@@ -18,6 +18,7 @@ from stomp.utils import calculate_heartbeats, convert_frame
 
 from brokerdlq.brokers import activemq
 from brokerdlq.brokers.activemq import ClientIdInUseError
+from brokerdlq.brokers.coalescing import ReadCoalescer
 from brokerdlq.brokers.connecting import (
     TLS_OPTIONS,
     Endpoint,
@@ -61,8 +62,6 @@ ANSWER_SECONDS = 30.0
 _CLOSE_SECONDS = 5
 _MAX_MISSED_HEARTBEATS = 3  # A connection is dead after this many heartbeat periods with no byte.
 _TICKS_PER_HEARTBEAT = 2
-_COALESCE_SECONDS = 0.001
-_SMALL_READ = 64 * 1024
 _WRITE_BYTES = 256 * 1024
 _TLS_RECORDS = (b"\x15\x03", b"\x16\x03")  # an alert and a handshake
 
@@ -199,9 +198,7 @@ class StompConnection(asyncio.Protocol):
         self.bytes_received = 0
         """The bytes of reads that held part of a message, so heartbeats alone do not count."""
         self.on_messages: Callable[[list[StompFrame]], None] = lambda frames: None
-        self.coalesce_reads = False
-        """Whether the prefetch is so large that a short pause in reading starves no worker."""
-        self._read_at = 0.0
+        self.coalescer = ReadCoalescer()
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[BrokerError] = self._loop.create_future()
         self._login_reply: asyncio.Future[StompFrame | None] = self._loop.create_future()
@@ -356,8 +353,8 @@ class StompConnection(asyncio.Protocol):
             self.send_frame("ABORT", marker | {"receipt": self.expect_receipt()[0]})
         if messages and not self.ended.done():
             self.on_messages(messages)
-            if self.coalesce_reads and len(data) < _SMALL_READ:
-                self._coalesce_reads()
+            assert self._socket
+            self.coalescer.after_read(self._socket, len(data))
 
     def _abort_unreadable(self) -> None:
         """End the connection, so that a message which we may have cut short is not acknowledged."""
@@ -365,23 +362,6 @@ class StompConnection(asyncio.Protocol):
             "the broker sent something that is no STOMP frame, as when a message's text or a "
             f"property's name looks like the end of one; {self.endpoint.use_openwire}"
         )
-
-    def _coalesce_reads(self) -> None:
-        """Pause reading for a moment during a stream, so that one read takes many messages.
-
-        ActiveMQ writes messages one by one, and waking for each costs more than handling it.
-        """
-        now = self._loop.time()
-        if self._socket and now - self._read_at < _COALESCE_SECONDS and not self.ended.done():
-            self._socket.pause_reading()
-            self._loop.call_later(_COALESCE_SECONDS, self._resume_reading)
-            # A read that comes right after the pause counts as part of the same stream.
-            now += 2 * _COALESCE_SECONDS
-        self._read_at = now
-
-    def _resume_reading(self) -> None:
-        if self._socket and not self.ended.done():
-            self._socket.resume_reading()
 
     def _on_answer(self, frame: StompFrame) -> None:
         command, headers, body = frame

@@ -38,7 +38,6 @@ _QUEUE, _TOPIC = "q", "t"  # These are the ids of the subscriptions whose window
 _ACTIVEMQ_DLQ = Destination("queue", "ActiveMQ.DLQ")
 _EARLY_SECONDS = 5  # A drop this soon after subscribing is blamed on an unreadable ObjectMessage.
 _MAX_EARLY_DROPS = 2
-_LARGE_PREFETCH = 200
 
 
 def check_subscription(subscription: Subscription) -> None:
@@ -91,11 +90,11 @@ class StompSubscriber:
             headers = _subscribe_headers(wanted.destination) | options
             self._window = QueueWindow(self._connection, headers, wanted.prefetch)
             first = wanted.prefetch if wanted.first_prefetch is None else wanted.first_prefetch
-            self._connection.coalesce_reads = first >= _LARGE_PREFETCH
+            self._connection.coalescer.prefetch = first
             with self._explaining_refusal(wanted.destination):
                 await self._window.open(first)
             return
-        self._connection.coalesce_reads = wanted.prefetch >= _LARGE_PREFETCH
+        self._connection.coalescer.prefetch = wanted.prefetch
         queue = {"activemq.exclusive": "true"} if wanted.exclusive else {}
         if wanted.destination.kind == "queue":
             await self._subscribe(_QUEUE, wanted.destination, wanted.prefetch, queue | options)
@@ -119,12 +118,12 @@ class StompSubscriber:
 
     async def widen(self, prefetch: int) -> None:
         if self._window:
-            self._connection.coalesce_reads = prefetch >= _LARGE_PREFETCH
+            self._connection.coalescer.prefetch = prefetch
             await self._window.widen(prefetch)
 
     def narrow(self, prefetch: int) -> None:
         if self._window:
-            self._connection.coalesce_reads = prefetch >= _LARGE_PREFETCH
+            self._connection.coalescer.prefetch = prefetch
             self._window.narrow(prefetch)
 
     def ack(self, tags: Sequence[Tag]) -> None:
