@@ -75,7 +75,8 @@ def _rounds(stage: Stage, entries: list[Entry], rounds: int) -> Runs:
 
 
 def _parser() -> argparse.ArgumentParser:
-    works = "\n".join(f"  {name:18}{work.title}" for name, work in WORKS.items())
+    width = max(map(len, WORKS))
+    works = "\n".join(f"  {name:{width}}  {work.title}" for name, work in WORKS.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

@@ -65,9 +65,10 @@ class Brokers(ExitStack):
             client = JmsClient(server.openwire_url, client=name)
             self._java[name] = self.enter_context(client)
             self._warm_up(name)
-        queue = JmsQueue(broker, server.openwire_url, self._java[name])
+        stomp_url = server.url.replace("tcp://", "stomp://")
+        queue = JmsQueue(broker, server.openwire_url, stomp_url, self._java[name])
         if "stomp" in options:
-            queue.consumer_url = server.url.replace("tcp://", "stomp://")
+            queue.consumer_url = stomp_url
         return queue
 
     def _warm_up(self, name: str) -> None:

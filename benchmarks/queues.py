@@ -128,8 +128,8 @@ class RabbitQueue(Queue):
 class JmsQueue(Queue):
     """A queue on ActiveMQ or Artemis, which the broker's own Java client fills and checks."""
 
-    def __init__(self, broker: str, url: str, java: JmsClient) -> None:
-        self._java = java
+    def __init__(self, broker: str, url: str, stomp_url: str, java: JmsClient) -> None:
+        self._stomp_url, self._java = stomp_url, java
         super().__init__(broker, url, PlainJms(java))
 
     def fill(self, job: Job, envelope: Envelope | None = None) -> None:
@@ -148,8 +148,8 @@ class JmsQueue(Queue):
 
     @contextmanager
     def sender(self) -> Iterator[Send]:
-        """Over STOMP, to the `consumer_url` of a `-stomp` broker."""
-        address = urlsplit(self.consumer_url)
+        """Send over STOMP, whichever protocol the consumer uses."""
+        address = urlsplit(self._stomp_url)
         connection = stomp.Connection12([(address.hostname, address.port)])
         connection.connect(address.username, address.password, wait=True)
         connection.transport.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

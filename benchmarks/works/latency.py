@@ -9,8 +9,8 @@ from benchmarks.trial import Figures
 from benchmarks.work import Entry, Stage, Target, Work, label
 
 PAUSE_SECONDS = 0.002
-BROKERS = {"RabbitMQ": "rabbitmq", "ActiveMQ over STOMP": "activemq-stomp"}
-BARE = {"RabbitMQ": "pika", "ActiveMQ over STOMP": "stomp.py"}
+BROKERS = {"RabbitMQ": "rabbitmq", "ActiveMQ": "activemq", "ActiveMQ over STOMP": "activemq-stomp"}
+BARE = {"RabbitMQ": "pika", "ActiveMQ": "java", "ActiveMQ over STOMP": "stomp.py"}
 
 
 def trickle(stage: Stage, entry: Entry) -> Figures:
