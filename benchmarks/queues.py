@@ -128,9 +128,9 @@ class RabbitQueue(Queue):
 class JmsQueue(Queue):
     """A queue on ActiveMQ or Artemis, which the broker's own Java client fills and checks."""
 
-    def __init__(self, broker: str, url: str, stomp_url: str, java: JmsClient) -> None:
+    def __init__(self, broker: str, openwire_url: str, stomp_url: str, java: JmsClient) -> None:
         self._stomp_url, self._java = stomp_url, java
-        super().__init__(broker, url, PlainJms(java))
+        super().__init__(broker, openwire_url, PlainJms(java))
 
     def fill(self, job: Job, envelope: Envelope | None = None) -> None:
         command = java_listener.command(replace(job, url=self.url), "fill")

@@ -35,7 +35,7 @@ def trickle(stage: Stage, entry: Entry) -> Figures:
 
 def _added(broker: str) -> Target:
     ours, bare = label(OURS, broker), label(BARE[broker], broker)
-    text = f"Added to the bare loop's p99, on {broker}"
+    text = f"Added to the bare client's p99, on {broker}"
     return Target(text, lambda of: of(ours, "p99_ms") - of(bare, "p99_ms"), " ms", at_most=1)
 
 

@@ -1,21 +1,22 @@
-"""Reads a stream of small messages from ActiveMQ or Artemis in fewer, larger reads."""
+"""Pauses a busy socket to ActiveMQ or Artemis briefly, so that each read brings more messages."""
 
 import asyncio
 
-_MIN_PREFETCH = 200  # From this size on, a short pause in reading leaves no worker idle.
+_MIN_PREFETCH_TO_PAUSE = 200  # With this many prefetched, a short pause leaves no worker idle.
 
 
 class ReadCoalescer:
-    """Pauses reading for a moment during a stream, so that the next read takes many messages.
+    """Pauses reading while messages arrive in a burst.
 
-    The broker writes messages one by one, and waking for each costs more than handling it.
+    The broker writes messages one by one, and waking the event loop for each costs more than
+    handling it.
     """
 
     def __init__(self) -> None:
         self.prefetch = 0
         """The subscription's current prefetch. With a small one, reading never pauses."""
         self._loop = asyncio.get_running_loop()
-        self._last_read_at = 0.0
+        self._burst_ends_at = 0.0
 
     def after_read(
         self,
@@ -23,18 +24,23 @@ class ReadCoalescer:
         size: int,
         *,
         pause_seconds: float = 0.001,
-        full_read_size: int = 64 * 1024,
+        large_read_bytes: int = 64 * 1024,
     ) -> None:
-        """Call this after a read of `size` bytes that brought messages."""
-        if self.prefetch < _MIN_PREFETCH or size >= full_read_size or socket.is_closing():
+        """Pause for `pause_seconds`, if the previous read was less than that long ago.
+
+        Call it after a read of `size` bytes that brought messages. A read of `large_read_bytes` is
+        efficient already, so no pause follows it.
+        """
+        if self.prefetch < _MIN_PREFETCH_TO_PAUSE or size >= large_read_bytes:
             return
         now = self._loop.time()
-        if now - self._last_read_at < pause_seconds:
+        if now < self._burst_ends_at and not socket.is_closing():
             socket.pause_reading()
             self._loop.call_later(pause_seconds, _resume_reading, socket)
-            # A read that comes right after the pause counts as part of the same stream.
-            now += 2 * pause_seconds
-        self._last_read_at = now
+            # Allow for the pause itself, and for a timer that fires late.
+            self._burst_ends_at = now + 3 * pause_seconds
+        else:
+            self._burst_ends_at = now + pause_seconds
 
 
 def _resume_reading(socket: asyncio.Transport) -> None:

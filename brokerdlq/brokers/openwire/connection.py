@@ -46,10 +46,10 @@ _LARGEST_FRAME = 2**31 - 1
 _CLOSE_SECONDS = 5
 _MAX_MISSED_HEARTBEATS = 3
 _TICKS_PER_HEARTBEAT = 2
-# Artemis is slow to process range acks, so we pause reading for longer, and send fewer of them. On
-# ActiveMQ a pause this long would stall delivery.
+# Artemis is slow to process range acks, and a longer pause in reading makes each ack cover more
+# messages. On ActiveMQ a pause this long would stall delivery.
 _ARTEMIS_PAUSE_SECONDS = 0.005
-_ARTEMIS_FULL_READ_SIZE = 200 * 1024
+_ARTEMIS_LARGE_READ_BYTES = 200 * 1024
 _COMMANDS_IN_BUSY_READ = 10
 _MISSING_QUEUE = re.compile("InvalidDestination|DestinationDoesNotExist|does not exist")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -233,7 +233,7 @@ class OpenWireConnection(asyncio.Protocol):
                 self._socket,
                 len(data),
                 pause_seconds=_ARTEMIS_PAUSE_SECONDS,
-                full_read_size=_ARTEMIS_FULL_READ_SIZE,
+                large_read_bytes=_ARTEMIS_LARGE_READ_BYTES,
             )
         elif batches:
             self.coalescer.after_read(self._socket, len(data))

@@ -105,10 +105,11 @@ class PlainAmqp:
                 while len(received) < expected and (len(received) != before or link.ready(queue)):
                     before = len(received)
                     link.run(1)
-                # Cancel first: tag 0 also covers deliveries on their way, which pika then rejects.
+                # Cancel first. Tag 0 also acknowledges deliveries in flight, and if `delivered`
+                # acknowledged one of those again, the broker would close the channel.
                 link.call(link.channel.basic_cancel, tag)
                 link.channel.basic_ack(0, multiple=True)
-                link.ready(queue)
+                link.ready(queue)  # After this round trip, the broker has read the ack.
         return received
 
     def delete(self, queue):
