@@ -80,12 +80,24 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog=f"works:\n{works}\n\ncontestants:\n  {', '.join(CONTESTANTS)}",
+        epilog=f"workloads:\n{works}\n\ncontestants:\n  {', '.join(CONTESTANTS)}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--only", type=_among(WORKS), default=list(WORKS), metavar="WORK,...")
-    add("--contestants", type=_among(CONTESTANTS), default=list(CONTESTANTS), metavar="NAME,...")
+    add(
+        "--only",
+        type=_among(WORKS),
+        default=list(WORKS),
+        metavar="WORKLOAD,...",
+        help="from the list below; default: all",
+    )
+    add(
+        "--contestants",
+        type=_among(CONTESTANTS),
+        default=list(CONTESTANTS),
+        metavar="NAME,...",
+        help="from the list below; default: all",
+    )
     add("--rounds", type=_positive(int), default=3, metavar="N", help="default: 3")
     add("--scale", type=_positive(float), default=1, metavar="F", help="multiplies message counts")
     add("--profile", action="store_true", help="run once under py-spy, and keep no figures")
@@ -98,7 +110,13 @@ def _parser() -> argparse.ArgumentParser:
         help="try a setting that a contestant's file reads, and keep no figures",
     )
     add("--report", action="store_true", help="only report the figures that are saved")
-    add("--output", type=Path, default=peers.HERE / "results", metavar="FOLDER")
+    add(
+        "--output",
+        type=Path,
+        default=peers.HERE / "results",
+        metavar="FOLDER",
+        help="default: benchmarks/results",
+    )
     return parser
 
 
