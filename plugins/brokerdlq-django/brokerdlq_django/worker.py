@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial, wraps
 from typing import Any
@@ -82,14 +83,23 @@ def _close_dropped_connections() -> None:
 
 
 def _raise_if_database_is_down(error: Exception) -> None:
-    """A deadlock and a timeout are OperationalErrors too, so ask whether we can connect anew."""
+    """A deadlock and a timeout are OperationalErrors too, but they are no outage."""
+    # The database may be back by now, so first see whether the run itself failed to connect.
+    # Django has no error class for that, but every backend connects in this method.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "get_new_connection":
+            wrapper = frame.f_locals.get("self")
+            if isinstance(wrapper, BaseDatabaseWrapper):
+                raise _cannot_connect(wrapper, error) from error
     for connection in _own_connections():
         if connection.errors_occurred:
             connection.close()
             try:
                 connection.ensure_connection()
-            except _CONNECTION_ERRORS as cause:
-                first_line = str(cause).partition("\n")[0]
-                raise Unavailable(
-                    f'the database "{connection.alias}" takes no connection: {first_line}'
-                ) from error
+            except _CONNECTION_ERRORS as refusal:
+                raise _cannot_connect(connection, refusal) from error
+
+
+def _cannot_connect(connection: BaseDatabaseWrapper, cause: Exception) -> Unavailable:
+    first_line = str(cause).partition("\n")[0]
+    return Unavailable(f'the database "{connection.alias}" takes no connection: {first_line}')

@@ -35,6 +35,17 @@ def handle(message):
 
 async def handle_async(message):
     await sync_to_async(handle)(message)
+
+def raise_after_outage(message):
+    try:
+        handle(message)
+    except Exception:
+        note("refused", message)
+        wait_for("up")
+        raise
+
+async def raise_after_outage_async(message):
+    await sync_to_async(raise_after_outage)(message)
 """
 
 
@@ -45,13 +56,18 @@ def project(tmp_path):
         yield project
 
 
-@pytest.mark.parametrize("handler", ["app:handle", "app:handle_async"])
-def test_dropped_connections_and_an_outage_cost_no_attempt(project, postgresql, handler):
-    url = make_url(postgresql.new_database())
-    (project.folder / "settings.py").write_text(SETTINGS.format(url))
+def configure_with_one_attempt(project, database_url, handler):
+    (project.folder / "settings.py").write_text(SETTINGS.format(database_url))
     queues = Queues(f"sqlite:///{project.folder}/queue.db")
     top = {"plugins": {"django": {"settings": "settings"}}}
     project.configure(queues, top, handler=handler, concurrency=4, retry={"max_redeliveries": 0})
+    return queues
+
+
+@pytest.mark.parametrize("handler", ["app:handle", "app:handle_async"])
+def test_dropped_connections_and_an_outage_cost_no_attempt(project, postgresql, handler):
+    url = make_url(postgresql.new_database())
+    queues = configure_with_one_attempt(project, url, handler)
 
     def handled(count):
         project.wait(lambda: len(project.notes("done")) + queues.letter_count() == count)
@@ -88,6 +104,23 @@ def test_dropped_connections_and_an_outage_cost_no_attempt(project, postgresql, 
         tried = project.cli("try", "-c", "app.yaml", "slow-1")
         assert tried.returncode == 0, tried.stderr
         assert project.notes("done", "slow")
+
+
+@pytest.mark.parametrize("handler", ["app:raise_after_outage", "app:raise_after_outage_async"])
+def test_a_refused_connection_costs_no_attempt_if_the_outage_ends_before_the_run(
+    project, postgresql, handler
+):
+    url = make_url(postgresql.new_database())
+    queues = configure_with_one_attempt(project, url, handler)
+    with psycopg.connect(postgresql.url.replace("+psycopg", ""), autocommit=True) as admin:
+        admin.execute(f"ALTER DATABASE {url.database} ALLOW_CONNECTIONS false")
+        queues.send([b"healthy"])
+        project.start()
+        project.wait(lambda: project.notes("refused"))
+        admin.execute(f"ALTER DATABASE {url.database} ALLOW_CONNECTIONS true")
+    project.flag("up")
+    project.wait(lambda: project.notes("done") or queues.letter_count())
+    assert queues.letters() == [], project.logs
 
 
 def test_bad_settings_are_an_error_that_names_them(project, monkeypatch):
