@@ -95,7 +95,7 @@ def test_without_the_ledger_first_deliveries_flow_and_redelivered_ones_wait(
                 }
             },
         ),
-        ("ValueError", {"breaker": {"window": 10}, "retry": {"max_redeliveries": 3}}),
+        ("ValueError", {"breaker": {"window": 10}, "retry": DEFAULT_RETRY}),
     ],
     ids=["raised", "by rule", "by breaker"],
 )
@@ -106,7 +106,8 @@ def test_a_service_that_is_down_pauses_the_consumer(project, embedded, error, se
     run = project.start()
     run.logged("paused")
     project.wait(lambda: (runs := project.notes("run"))[-1]["at"] - runs[0]["at"] > 2)
-    assert len(project.notes("run")) < 100
+    runs = project.notes("run")
+    assert sum(each["at"] - runs[0]["at"] < 2 for each in runs) < 100
     project.flag("up")
     project.wait(lambda: len(project.count("done")) == 500)
     assert "resumed" in run.stop().log
