@@ -14,7 +14,7 @@ from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from brokerdlq import ConfigError, Unavailable
+from brokerdlq import ConfigError, Reject, Retry, Unavailable
 
 _CONNECTION_ERRORS = (db.OperationalError, db.InterfaceError)
 
@@ -38,7 +38,7 @@ def with_fresh_connections(handler: Callable[[Any], Any]) -> Callable[[Any], Any
         _close_dropped_connections()
         try:
             result = handler(taken)
-        except _CONNECTION_ERRORS as error:
+        except Exception as error:
             _raise_if_database_is_down(error)
             raise
         finally:
@@ -60,7 +60,7 @@ async def _run_async(start: Callable[[], Awaitable[Any]]) -> Any:
     async with ThreadSensitiveContext():
         try:
             return await start()
-        except _CONNECTION_ERRORS as error:
+        except Exception as error:
             await sync_to_async(_raise_if_database_is_down)(error)
             raise
         finally:
@@ -83,14 +83,20 @@ def _close_dropped_connections() -> None:
 
 
 def _raise_if_database_is_down(error: Exception) -> None:
-    """A deadlock and a timeout are OperationalErrors too, but they are no outage."""
+    """Raise `Unavailable` if the run could not connect, or if connecting again fails now.
+
+    The error's class does not tell, since a deadlock and a timeout are OperationalErrors too.
+    """
+    cause = _find_connection_error(error)
+    if cause is None or isinstance(error, Reject | Retry | Unavailable):
+        return
     # The database may be back by now, so first see whether the run itself failed to connect.
-    # Django has no error class for that, but every backend connects in this method.
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    # Every backend connects in `get_new_connection`, so look for that in the traceback.
+    for frame, _ in traceback.walk_tb(cause.__traceback__):
         if frame.f_code.co_name == "get_new_connection":
             wrapper = frame.f_locals.get("self")
             if isinstance(wrapper, BaseDatabaseWrapper):
-                raise _cannot_connect(wrapper, error) from error
+                raise _cannot_connect(wrapper, cause) from error
     for connection in _own_connections():
         if connection.errors_occurred:
             connection.close()
@@ -98,6 +104,22 @@ def _raise_if_database_is_down(error: Exception) -> None:
                 connection.ensure_connection()
             except _CONNECTION_ERRORS as refusal:
                 raise _cannot_connect(connection, refusal) from error
+
+
+def _find_connection_error(error: BaseException) -> Exception | None:
+    """The handler may have wrapped Django's error in its own, or in a task group's."""
+    pending, seen = [error], set()
+    while pending:
+        each = pending.pop()
+        if isinstance(each, _CONNECTION_ERRORS):
+            return each
+        if id(each) not in seen:
+            seen.add(id(each))
+            if wrapped := each.__cause__ or each.__context__:
+                pending.append(wrapped)
+            if isinstance(each, BaseExceptionGroup):
+                pending += each.exceptions
+    return None
 
 
 def _cannot_connect(connection: BaseDatabaseWrapper, cause: Exception) -> Unavailable:

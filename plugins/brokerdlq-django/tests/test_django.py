@@ -46,6 +46,22 @@ def raise_after_outage(message):
 
 async def raise_after_outage_async(message):
     await sync_to_async(raise_after_outage)(message)
+
+def wrap_the_error(message):
+    try:
+        raise_after_outage(message)
+    except Exception as error:
+        raise RuntimeError("cannot save it") from error
+
+async def use_a_task_group(message):
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(raise_after_outage_async(message))
+
+def reject_on_error(message):
+    try:
+        handle(message)
+    except Exception as error:
+        raise Reject("it cannot wait") from error
 """
 
 
@@ -106,12 +122,15 @@ def test_dropped_connections_and_an_outage_cost_no_attempt(project, postgresql, 
         assert project.notes("done", "slow")
 
 
-@pytest.mark.parametrize("handler", ["app:raise_after_outage", "app:raise_after_outage_async"])
-def test_a_refused_connection_costs_no_attempt_if_the_outage_ends_before_the_run(
+@pytest.mark.parametrize(
+    "handler",
+    ["raise_after_outage", "raise_after_outage_async", "wrap_the_error", "use_a_task_group"],
+)
+def test_a_refused_connection_costs_no_attempt_if_the_database_recovers_before_the_handler_raises(
     project, postgresql, handler
 ):
     url = make_url(postgresql.new_database())
-    queues = configure_with_one_attempt(project, url, handler)
+    queues = configure_with_one_attempt(project, url, f"app:{handler}")
     with psycopg.connect(postgresql.url.replace("+psycopg", ""), autocommit=True) as admin:
         admin.execute(f"ALTER DATABASE {url.database} ALLOW_CONNECTIONS false")
         queues.send([b"healthy"])
@@ -121,6 +140,14 @@ def test_a_refused_connection_costs_no_attempt_if_the_outage_ends_before_the_run
     project.flag("up")
     project.wait(lambda: project.notes("done") or queues.letter_count())
     assert queues.letters() == [], project.logs
+
+
+def test_a_handler_may_reject_a_message_that_cannot_connect(project, postgresql):
+    missing = make_url(postgresql.url).set(database="missing")
+    queues = configure_with_one_attempt(project, missing, "app:reject_on_error")
+    queues.send([b"urgent"])
+    project.start().logged("rejected")
+    project.wait(lambda: queues.letter_count() == 1)
 
 
 def test_bad_settings_are_an_error_that_names_them(project, monkeypatch):
