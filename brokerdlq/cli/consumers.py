@@ -138,9 +138,9 @@ def _print_table(states: Sequence["ConsumerState"]) -> None:
             verb = (
                 "paused"
                 if request.paused
-                else "resumed with --force"
+                else "last resumed with --force"
                 if request.force
-                else "resumed"
+                else "last resumed"
             )
             notes.append(f"{verb} by {request.who} at {_iso_time(request.at)}")
         why = harmless("; ".join(filter(None, notes)))

@@ -32,7 +32,7 @@ def test_a_pause_outlives_a_restart_and_holds_before_anything_runs(project, embe
     project.start()
     project.wait(lambda: [each.state for each in consumers.state("orders").instances] == ["paused"])
     assert project.notes("run") == []
-    assert "resumed by" in project.cli("resume", "orders").stdout
+    assert "last resumed by" in project.cli("resume", "orders").stdout
     project.wait(lambda: project.notes("done"))
 
 
@@ -126,4 +126,4 @@ def test_a_resume_during_an_outage_offers_force(project, embedded, consumers):
     assert consumers.state("orders").request is None
     run.stop()
     forced = project.cli("resume", "orders", "--force")
-    assert (forced.returncode, "resumed with --force by" in forced.stdout) == (0, True)
+    assert (forced.returncode, "last resumed with --force by" in forced.stdout) == (0, True)
