@@ -6,7 +6,7 @@ import signal
 # Tests start the product hundreds of times, and an installed package has its bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-# Under nohup, the product would inherit an ignored SIGHUP. A handler is not inherited.
+# Child processes inherit an ignored SIGHUP, as under nohup. A caught one is reset to the default.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 

@@ -89,14 +89,14 @@ def _parser() -> argparse.ArgumentParser:
         type=_among(WORKS),
         default=list(WORKS),
         metavar="WORKLOAD,...",
-        help="from the list below; default: all",
+        help="the workloads to run; default: all",
     )
     add(
         "--contestants",
         type=_among(CONTESTANTS),
         default=list(CONTESTANTS),
         metavar="NAME,...",
-        help="from the list below; default: all",
+        help="the consumers to compare; default: all",
     )
     add("--rounds", type=_positive(int), default=3, metavar="N", help="default: 3")
     add("--scale", type=_positive(float), default=1, metavar="F", help="multiplies message counts")
