@@ -4,10 +4,12 @@ import asyncio
 import logging
 import socket
 import tracemalloc
+from urllib.parse import urlsplit
 
 import pytest
 
 from brokerdlq.brokers.stomp import StompBroker
+from brokerdlq.brokers.stomp.connection import StompEndpoint, _wrong_port_cure
 from brokerdlq.core.destination import Destination
 from brokerdlq.core.errors import (
     BrokerError,
@@ -66,14 +68,21 @@ def test_a_silent_port_times_out(proxy):
 
 
 def test_the_port_of_another_protocol_is_named_as_the_cause(activemq):
-    # ActiveMQ 6 may hang up before its greeting, which would show the protocol.
-    to_openwire = "OpenWire connector, so use tcp://" if activemq.version == 5 else "use tcp://"
+    # ActiveMQ may hang up before its greeting shows the protocol. The cure is named either way.
     for url, cure in (
-        (activemq.openwire_url.replace("tcp", "stomp"), to_openwire),
+        (activemq.openwire_url.replace("tcp", "stomp"), "use tcp://"),
         (activemq.tls_url.replace("+ssl", ""), "only TLS, so start the URL with stomp+ssl://"),
     ):
         error = failure(url)
         assert type(error) is BrokerUnreachableError and cure in str(error)
+
+
+def test_an_openwire_greeting_gives_the_exact_url(activemq):
+    url = urlsplit(activemq.openwire_url)
+    with socket.create_connection((url.hostname, url.port)) as connection:
+        greeting = connection.recv(16, socket.MSG_WAITALL)
+    endpoint = StompEndpoint.parse(f"stomp://{url.hostname}:{url.port}")
+    assert _wrong_port_cure(endpoint, greeting).endswith(f"use tcp://{url.hostname}:{url.port}")
 
 
 class RabbitMQWithStomp(RabbitMQ):

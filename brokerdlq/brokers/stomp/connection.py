@@ -453,7 +453,7 @@ def _wrong_port_cure(endpoint: StompEndpoint, reply: bytes) -> str:
         return f"that is an OpenWire connector, so use {url}"
     if endpoint.tls:
         return "check that this is a stomp+ssl connector's port, and whether it needs a certfile"
-    # ActiveMQ 6 may close an OpenWire connection before its greeting is out.
+    # ActiveMQ may close an OpenWire connection before its greeting is out.
     return (
         "check that this is a stomp connector's port; if it takes TLS, write stomp+ssl://, "
         "and if it is an OpenWire connector, use tcp://"
