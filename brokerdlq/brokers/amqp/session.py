@@ -150,6 +150,7 @@ class AmqpSession:
                 with suppress(BrokerError, TimeoutError):
                     async with asyncio.timeout(_CLOSE_STEP_SECONDS):
                         await self._consumer.stop()
+                        await self._topology.delete_temporary_queues()
                 self._consumer.channel.close()
             self._connection.on_lost = lambda error: None
             await asyncio.gather(
@@ -164,6 +165,8 @@ class AmqpSession:
             raise BrokerUnreachableError(str(self._error))
 
     def _on_cancel(self, cancel: Any) -> None:
+        if self._error:
+            return  # `close` deletes the temporary queue, which cancels its consumer.
         assert self._consumer
         queue = self._consumer.queue_of(cancel.consumer_tag)
         causes = "was deleted, its node is down, or a message passed its consumer_timeout"

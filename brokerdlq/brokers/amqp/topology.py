@@ -179,6 +179,7 @@ class Topology:
     def __init__(self, connection: AmqpConnection, *, create: bool) -> None:
         self._connection = connection
         self._create = create
+        self._temporary_queues: list[str] = []
         self.made_quorum_queue = False
 
     async def status(self, queue: str) -> QueueStatus | None:
@@ -237,7 +238,13 @@ class Topology:
         """Declare a queue that the broker deletes when this connection closes."""
         queue = TEMPORARY_PREFIX + uuid.uuid4().hex
         await self._declare(spec.Queue.Declare(queue=queue, exclusive=True))
+        self._temporary_queues.append(queue)
         return queue
+
+    async def delete_temporary_queues(self) -> None:
+        """RabbitMQ would delete them just after the close, and could nack a publish meanwhile."""
+        while self._temporary_queues:
+            await self._connection.call(spec.Queue.Delete(queue=self._temporary_queues.pop()))
 
     async def ensure_keyed_route(self, target: Destination, tier: int) -> str:
         """The queue, `target` or its delay queue, whose copy exchange takes a copy for `target`."""
